@@ -18,7 +18,7 @@ const RAW_BYTES_TARGET: usize = (1 << 20) - (8 << 10);
 /// A record's token, operation, time and two lengths.
 const RECORD_FIXED_BYTES: usize = 40;
 /// Trades the size of frames for speed. 1 is the usual lz4.
-const ACCELERATION: i32 = 4;
+const ACCELERATION: i32 = 8;
 const RAW_BYTES_MAX: usize = 256 << 20;
 pub(super) const CODEC: bincode::config::Configuration<bincode::config::LittleEndian, bincode::config::Fixint> =
     bincode::config::standard().with_fixed_int_encoding();

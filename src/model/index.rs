@@ -9,11 +9,15 @@ use super::schema::Schema;
 pub const ELEMENT: &str = "$value";
 
 /// Shows `visit` the fields of a document, or of an array's element.
+///
+/// Where it is hot, `visit` must be inlined: a value that goes through memory takes longer than its handling.
 #[inline(always)]
 pub fn each_field<'a>(value: Value<'a>, mut visit: impl FnMut(Element<'a>)) {
-    match value {
-        Value::Document(doc) => doc.elements().for_each(visit),
-        value => visit(Element { name: ELEMENT.as_bytes(), value, bytes: &[] }),
+    let Value::Document(doc) = value else {
+        return visit(Element { name: ELEMENT.as_bytes(), value, bytes: &[] });
+    };
+    for element in doc.elements() {
+        visit(element);
     }
 }
 

@@ -50,7 +50,7 @@ impl<'s> Inference<'s> {
     /// Takes in a document, or an array's element.
     #[inline]
     pub fn see(&mut self, value: Value<'_>) {
-        each_field(value, |Element { name, value, .. }| {
+        each_field(value, #[inline(always)] |Element { name, value, .. }| {
             if value.is_null() || matches!(value, Value::Malformed(_)) {
                 return;
             }
@@ -65,7 +65,7 @@ impl<'s> Inference<'s> {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn see_in(&mut self, column: usize, value: Value<'_>) {
         match self.before.columns.get(column) {
             None => self.candidates[column - self.before.columns.len()].evidence.add(value),

@@ -21,13 +21,14 @@ pub struct Writer<'a> {
 
 impl Writer<'_> {
     /// The form that analysts query. On failure the output is left half written.
+    #[inline(always)]
     pub fn plain(&mut self, value: Value<'_>) -> Result<(), Unfit> {
-        self.value::<false>(value, 0)
+        self.value::<false>(&value, 0)
     }
 
     /// Canonical Extended JSON, extended so that it never fails: see `docs/tables.md`.
     pub fn canonical(&mut self, value: Value<'_>) {
-        let written = self.value::<true>(value, 0);
+        let written = self.value::<true>(&value, 0);
         debug_assert_eq!(written, Ok(()));
     }
 
@@ -42,7 +43,18 @@ impl Writer<'_> {
         self.put(after);
     }
 
-    fn value<const CANONICAL: bool>(&mut self, value: Value<'_>, depth: usize) -> Result<(), Unfit> {
+    /// The commonest types are spared the call.
+    #[inline(always)]
+    fn value<const CANONICAL: bool>(&mut self, value: &Value<'_>, depth: usize) -> Result<(), Unfit> {
+        match *value {
+            Value::String(text) => self.string::<CANONICAL>(text),
+            Value::Document(doc) if depth < DEPTH_MAX => self.object::<CANONICAL>(doc, depth),
+            Value::Array(doc) if depth < DEPTH_MAX => self.array::<CANONICAL>(doc, depth),
+            _ => self.other_value::<CANONICAL>(value, depth),
+        }
+    }
+
+    fn other_value<const CANONICAL: bool>(&mut self, &value: &Value<'_>, depth: usize) -> Result<(), Unfit> {
         let number = |out: &mut Vec<u8>| Number::of(value).into_iter().for_each(|number| number.write(out));
         match value {
             Value::Int32(_) if CANONICAL => self.between(r#"{"$numberInt":""#, number, "\"}"),
@@ -53,9 +65,8 @@ impl Writer<'_> {
             }
             Value::Int32(_) | Value::Int64(_) | Value::Double(_) => number(self.out),
             Value::Decimal(_) => self.between("\"", number, "\""),
-            Value::String(text) => self.string::<CANONICAL>(text)?,
             Value::Symbol(text) if CANONICAL => self.wrapped::<CANONICAL>(r#"{"$symbol":"#, text, "}")?,
-            Value::Symbol(text) => self.string::<CANONICAL>(text)?,
+            Value::String(text) | Value::Symbol(text) => self.string::<CANONICAL>(text)?,
             Value::ObjectId(id) if CANONICAL => self.between(r#"{"$oid":""#, |out| write_hex(out, id), "\"}"),
             Value::ObjectId(id) => self.between("\"", |out| write_hex(out, id), "\""),
             Value::Bool(flag) => self.put(if flag { "true" } else { "false" }),
@@ -77,7 +88,7 @@ impl Writer<'_> {
             Value::Code(code) => self.wrapped::<CANONICAL>(r#"{"$code":"#, code, "}")?,
             Value::CodeWithScope(code, scope) => {
                 self.wrapped::<CANONICAL>(r#"{"$code":"#, code, r#","$scope":"#)?;
-                self.value::<CANONICAL>(Value::Document(scope), depth + 1)?;
+                self.value::<CANONICAL>(&Value::Document(scope), depth + 1)?;
                 self.put("}");
             }
             Value::Regex(pattern, options) => {
@@ -89,19 +100,21 @@ impl Writer<'_> {
                 self.between(r#""$id":{"$oid":""#, |out| write_hex(out, id), "\"}}}");
             }
             Value::Malformed(bytes) => self.opaque::<CANONICAL>(bytes)?,
-            Value::Document(doc) | Value::Array(doc) if depth >= DEPTH_MAX => self.opaque::<CANONICAL>(doc.0)?,
-            Value::Document(doc) => self.object::<CANONICAL>(doc, depth)?,
-            Value::Array(doc) => {
-                self.out.push(b'[');
-                for (index, element) in doc.elements().enumerate() {
-                    if index > 0 {
-                        self.out.push(b',');
-                    }
-                    self.value::<CANONICAL>(element.value, depth + 1)?;
-                }
-                self.out.push(b']');
-            }
+            Value::Document(too_deep) | Value::Array(too_deep) => self.opaque::<CANONICAL>(too_deep.0)?,
         }
+        Ok(())
+    }
+
+    fn array<const CANONICAL: bool>(&mut self, doc: Doc<'_>, depth: usize) -> Result<(), Unfit> {
+        self.out.push(b'[');
+        let start = self.out.len();
+        for element in doc.elements() {
+            if self.out.len() > start {
+                self.out.push(b',');
+            }
+            self.value::<CANONICAL>(&element.value, depth + 1)?;
+        }
+        self.out.push(b']');
         Ok(())
     }
 
@@ -124,7 +137,7 @@ impl Writer<'_> {
                 return self.opaque::<CANONICAL>(doc.0);
             }
             self.out.push(b':');
-            self.value::<CANONICAL>(element.value, depth + 1)?;
+            self.value::<CANONICAL>(&element.value, depth + 1)?;
         }
         self.out.push(b'}');
         Ok(())
@@ -192,7 +205,7 @@ fn repeats_a_name(doc: Doc<'_>) -> bool {
 }
 
 #[inline(always)]
-fn needs_escape(byte: u8) -> bool {
+const fn needs_escape(byte: u8) -> bool {
     (byte < 0x20) | (byte == b'"') | (byte == b'\\')
 }
 
@@ -205,7 +218,20 @@ fn has_any(text: &[u8], is_wanted: impl Fn(u8) -> bool) -> bool {
 /// Whether it is valid text, and stands in a JSON string as it is.
 #[inline(always)]
 fn is_plain_ascii(text: &[u8]) -> bool {
-    !has_any(text, |byte| needs_escape(byte) | !byte.is_ascii())
+    const IS_PLAIN: [bool; 256] = {
+        let mut table = [false; 256];
+        let mut byte = 0u8;
+        while byte.is_ascii() {
+            table[byte as usize] = !needs_escape(byte);
+            byte += 1;
+        }
+        table
+    };
+    match text.len() {
+        // Too short for many bytes at a time.
+        ..32 => text.iter().all(|byte| IS_PLAIN[usize::from(*byte)]),
+        _ => !has_any(text, |byte| needs_escape(byte) | !byte.is_ascii()),
+    }
 }
 
 /// Appends UTF-8 text as a JSON string.

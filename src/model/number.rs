@@ -178,22 +178,42 @@ impl Number {
         match self {
             Number::Integer(integer) => out.extend_from_slice(itoa::Buffer::new().format(integer).as_bytes()),
             Number::Decimal(digits) => digits.write(out),
-            Number::Double(double) | Number::DecimalNotFinite(double) => {
-                let mut buffer = ryu::Buffer::new();
-                let text = match double {
-                    f64::INFINITY => "Infinity",
-                    f64::NEG_INFINITY => "-Infinity",
-                    _ => buffer.format(double),
-                };
-                out.extend_from_slice(text.as_bytes());
-            }
+            Number::Double(double) | Number::DecimalNotFinite(double) => write_double(out, double),
         }
+    }
+}
+
+/// Its shortest digits. The tables have exponents without a plus sign.
+#[inline]
+fn write_double(out: &mut Vec<u8>, double: f64) {
+    let mut buffer = zmij::Buffer::new();
+    match double {
+        f64::INFINITY => out.extend_from_slice(b"Infinity"),
+        f64::NEG_INFINITY => out.extend_from_slice(b"-Infinity"),
+        ..=-1e16 | 1e16.. => out.extend(buffer.format(double).bytes().filter(|byte| *byte != b'+')),
+        _ => out.extend_from_slice(buffer.format(double).as_bytes()),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Tables hold this text, so it must stay as releases have written it.
+    #[test]
+    fn a_double_is_spelled_as_ryu_spells_it() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let powers = (-324..=308).map(|exponent| format!("1e{exponent}").parse::<f64>().unwrap());
+        let edges = powers.flat_map(|power| [power.next_down(), power, power.next_up(), -power]);
+        let random = (0..50_000).flat_map(|_| {
+            [f64::from_bits(rng.u64(..)), f64::from(rng.i32(..)) / 100.0, rng.u64(..1 << 56) as f64 / 8.0]
+        });
+        for double in edges.chain(random).chain([f64::NAN, -0.0, f64::MAX, f64::MIN_POSITIVE]) {
+            let mut text = Vec::new();
+            Number::Double(double).write(&mut text);
+            assert_eq!(str::from_utf8(&text).unwrap(), ryu::Buffer::new().format(double));
+        }
+    }
 
     fn decimal(text: &str) -> Number {
         Number::of(Value::Decimal(&text.parse::<bson::Decimal128>().unwrap().bytes())).unwrap()

@@ -83,7 +83,7 @@ impl Row {
     pub fn fill(&mut self, doc: Doc<'_>) {
         self.spread(Value::Document(doc));
         if let Some(column) = self.whole {
-            self.place(column, Element { name: WHOLE.as_bytes(), value: Value::Document(doc), bytes: &[] });
+            self.place(column, &Element { name: WHOLE.as_bytes(), value: Value::Document(doc), bytes: &[] });
         }
         self.close_rescued();
     }
@@ -99,12 +99,12 @@ impl Row {
         self.bytes.clear();
         self.rescued.clear();
         self.rescued_names.clear();
-        each_field(value, |element| {
+        each_field(value, #[inline(always)] |element| {
             match self.index.find(element.name).filter(|&column| matches!(self.slots[column], Slot::Absent)) {
                 _ if element.value.is_null() => {}
-                Some(column) => self.place(column, element),
+                Some(column) => self.place(column, &element),
                 None if self.whole.is_some() => {}
-                None => self.rescue(element),
+                None => self.rescue(&element),
             }
         });
         if !self.paths.is_empty() {
@@ -122,9 +122,9 @@ impl Row {
                     matches!(self.slots[*column], Slot::Absent) && (!is_document || self.asked[*column].1)
                 };
                 if let Some(column) = paths.find(trail).filter(takes).filter(|_| !value.is_null())
-                    && !self.put(column, value)
+                    && !self.put(column, &value)
                 {
-                    self.rescue(Element { name: trail.dotted().as_bytes(), value, bytes: &[] });
+                    self.rescue(&Element { name: trail.dotted().as_bytes(), value, bytes: &[] });
                 }
                 is_document && paths.has_columns_in(trail)
             });
@@ -138,81 +138,97 @@ impl Row {
         }
     }
 
-    #[inline]
-    fn place(&mut self, column: usize, element: Element<'_>) {
-        if !self.put(column, element.value) {
+    #[inline(always)]
+    fn place(&mut self, column: usize, element: &Element<'_>) {
+        if !self.put(column, &element.value) {
             self.rescue(element);
         }
     }
 
     /// False if the value does not fit, which leaves the column NULL.
-    #[inline]
-    fn put(&mut self, column: usize, value: Value<'_>) -> bool {
+    #[inline(always)]
+    fn put(&mut self, column: usize, value: &Value<'_>) -> bool {
         let start = self.bytes.len();
-        let slot = self.fit(value, self.kinds[column]).or_else(|| self.convert(column, value).map(Slot::Fixed));
-        let fits = slot.is_some();
-        if !fits {
-            self.bytes.truncate(start);
+        if self.fit(column, value).is_some() {
+            return true;
         }
-        self.slots[column] = slot.unwrap_or(Slot::Fixed(Cell::Null));
-        fits
-    }
-
-    #[cold]
-    fn convert(&self, column: usize, value: Value<'_>) -> Option<Cell<'static>> {
-        let kind = self.kinds[column];
-        match self.asked[column].0?.apply(value, kind)? {
-            Parsed::Number(number) => self.fit_number(number, kind),
-            Parsed::Boolean(flag) => Some(Cell::Boolean(flag)),
-            Parsed::Micros(micros) => Some(Cell::Integer(micros)),
-        }
+        self.bytes.truncate(start);
+        self.set(column, Cell::Null);
+        self.convert(column, value).is_some()
     }
 
     #[inline(always)]
-    fn fit_number(&self, number: Number, kind: ColumnType) -> Option<Cell<'static>> {
-        match kind {
-            ColumnType::Bigint => number.to_bigint().map(Cell::Integer),
-            ColumnType::Decimal(precision, scale) => {
-                let unscaled = number.to_decimal(precision, scale)?;
-                self.limits.holds_decimal(precision, unscaled).then_some(Cell::Decimal(unscaled))
-            }
-            _ => number.to_double().map(Cell::Double),
-        }
-    }
-
-    #[inline]
-    fn fit(&mut self, value: Value<'_>, kind: ColumnType) -> Option<Slot> {
-        let limits = &self.limits;
-        let start = self.bytes.len();
-        let out = &mut self.bytes;
-        let fixed = |cell| Some(Slot::Fixed(cell));
-        match (kind, value) {
-            (ColumnType::Bigint | ColumnType::Double | ColumnType::Decimal(..), _) => {
-                return fixed(self.fit_number(Number::of(value)?, kind)?);
-            }
-            (ColumnType::Boolean, Value::Bool(flag)) => return fixed(Cell::Boolean(flag)),
-            (ColumnType::Timestamp, Value::Date(millis)) if DATES.contains(&millis) => {
-                return fixed(Cell::Integer(millis * 1000));
-            }
-            (ColumnType::Binary, Value::Binary(_, bytes)) if bytes.len() <= limits.binary_bytes => {
-                out.extend_from_slice(bytes);
-            }
-            (ColumnType::Json, _) => json::Writer { out, limits }.plain(value).ok()?,
-            (ColumnType::String, Value::String(text) | Value::Symbol(text)) if limits.holds_text(text) => {
-                out.extend_from_slice(text);
-            }
-            (ColumnType::String, Value::ObjectId(id)) => write_hex(out, id),
-            (ColumnType::String, Value::Binary(..)) => json::write_uuid(out, value.uuid()?),
-            (ColumnType::String, Value::Bool(flag)) => out.extend_from_slice(if flag { b"true" } else { b"false" }),
-            (ColumnType::String, Value::Date(millis)) if DATES.contains(&millis) => json::write_date(out, millis),
-            (ColumnType::String, _) => Number::of(value)?.write(out),
-            _ => return None,
-        }
-        Some(Slot::Bytes(start..self.bytes.len()))
+    fn set(&mut self, column: usize, cell: Cell<'static>) {
+        self.slots[column] = Slot::Fixed(cell);
     }
 
     #[cold]
-    fn rescue(&mut self, element: Element<'_>) {
+    fn convert(&mut self, column: usize, value: &Value<'_>) -> Option<()> {
+        match self.asked[column].0?.apply(*value, self.kinds[column])? {
+            Parsed::Number(number) => self.fit_number(column, number)?,
+            Parsed::Boolean(flag) => self.set(column, Cell::Boolean(flag)),
+            Parsed::Micros(micros) => self.set(column, Cell::Integer(micros)),
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn fit_number(&mut self, column: usize, number: Number) -> Option<()> {
+        match self.kinds[column] {
+            ColumnType::Bigint => self.set(column, Cell::Integer(number.to_bigint()?)),
+            ColumnType::Decimal(precision, scale) => {
+                let is_held = |unscaled: &i128| self.limits.holds_decimal(precision, *unscaled);
+                self.set(column, Cell::Decimal(number.to_decimal(precision, scale).filter(is_held)?));
+            }
+            _ => self.set(column, Cell::Double(number.to_double()?)),
+        }
+        Some(())
+    }
+
+    /// Each case sets the column itself, since returning its cell would take longer than making it.
+    #[inline(always)]
+    fn fit(&mut self, column: usize, value: &Value<'_>) -> Option<()> {
+        match (self.kinds[column], value) {
+            (ColumnType::Bigint | ColumnType::Double | ColumnType::Decimal(..), _) => {
+                self.fit_number(column, Number::of(*value)?)?;
+            }
+            (ColumnType::Boolean, Value::Bool(flag)) => self.set(column, Cell::Boolean(*flag)),
+            (ColumnType::Timestamp, Value::Date(millis)) if DATES.contains(millis) => {
+                self.set(column, Cell::Integer(millis * 1000));
+            }
+            (kind, _) => {
+                let start = self.bytes.len();
+                self.write(kind, value)?;
+                self.slots[column] = Slot::Bytes(start..self.bytes.len());
+            }
+        }
+        Some(())
+    }
+
+    /// Appends the value as a column of this type holds it: as text, JSON or binary.
+    #[inline(always)]
+    fn write(&mut self, kind: ColumnType, value: &Value<'_>) -> Option<()> {
+        let (out, limits) = (&mut self.bytes, &self.limits);
+        match (kind, value) {
+            (ColumnType::Binary, Value::Binary(_, bytes)) if bytes.len() <= limits.binary_bytes => {
+                out.extend_from_slice(bytes);
+            }
+            (ColumnType::Json, _) => json::Writer { out, limits }.plain(*value).ok()?,
+            (ColumnType::String, Value::String(text) | Value::Symbol(text)) if limits.holds_text(text) => {
+                out.extend_from_slice(text);
+            }
+            (ColumnType::String, Value::ObjectId(id)) => write_hex(out, *id),
+            (ColumnType::String, Value::Binary(..)) => json::write_uuid(out, value.uuid()?),
+            (ColumnType::String, Value::Bool(flag)) => out.extend_from_slice(if *flag { b"true" } else { b"false" }),
+            (ColumnType::String, Value::Date(millis)) if DATES.contains(millis) => json::write_date(out, *millis),
+            (ColumnType::String, _) => Number::of(*value)?.write(out),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    #[cold]
+    fn rescue(&mut self, element: &Element<'_>) {
         let limits = &self.limits;
         // A name that JSON cannot hold travels inside the value.
         let alone;
