@@ -5,6 +5,7 @@
 
 mod arrays;
 pub mod batch;
+pub mod key_sums;
 pub mod layout;
 mod lines;
 pub mod parquet;
@@ -13,13 +14,14 @@ mod sink;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use self::batch::{DataFile, Format};
 use self::layout::Layout;
 use self::sightings::Sightings;
 use self::sink::{Facts, Sink};
 use crate::env::Env;
+use crate::env::disk::Disk;
 use crate::error::Result;
 use crate::log::frame::{Operation, Record};
 use crate::model::key::{self, Keys};
@@ -63,6 +65,25 @@ pub struct Built {
     pub sightings: Sightings,
 }
 
+/// A batch whose files are whole, and not yet durable.
+pub struct Written {
+    disk: Disk,
+    folder: PathBuf,
+    built: Built,
+}
+
+impl Written {
+    pub fn sync(self) -> Result<Built> {
+        for file in &self.built.files {
+            self.disk.sync(&self.folder.join(&file.name))?;
+        }
+        if !self.built.files.is_empty() {
+            self.disk.sync(&self.folder)?;
+        }
+        Ok(self.built)
+    }
+}
+
 /// A change, and which tables it goes to besides the history.
 struct Kept<'a> {
     record: Record<'a>,
@@ -70,7 +91,7 @@ struct Kept<'a> {
 }
 
 impl Builder<'_> {
-    pub fn build(&self, records: Vec<Record<'_>>) -> Result<Built> {
+    pub fn write(&self, records: Vec<Record<'_>>) -> Result<Written> {
         self.env.disk.create_folder(self.folder)?;
         let mut files = Files { builder: self, sinks: BTreeMap::new(), built: Built::default(), document_url: None };
         let mut row = Row::new(self.schema, self.limits);
@@ -181,7 +202,7 @@ impl Files<'_> {
         }
     }
 
-    fn finish(mut self) -> Result<Built> {
+    fn finish(mut self) -> Result<Written> {
         let Builder { env, folder, layout, source, now, .. } = self.builder;
         for sink in self.sinks.into_values() {
             let source = layout.bookkeeping.source.then(|| source.to_string());
@@ -191,9 +212,6 @@ impl Files<'_> {
                 ..sink.finish()?
             });
         }
-        if !self.built.files.is_empty() {
-            env.disk.sync(folder)?;
-        }
-        Ok(self.built)
+        Ok(Written { disk: env.disk.clone(), folder: folder.to_path_buf(), built: self.built })
     }
 }

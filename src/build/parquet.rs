@@ -10,6 +10,7 @@ use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
+use super::key_sums::KeySums;
 use crate::error::Result;
 use crate::model::{KEY, ORDER_TOKEN, SYNCED_AT};
 
@@ -17,7 +18,10 @@ use crate::model::{KEY, ORDER_TOKEN, SYNCED_AT};
 const ROW_GROUP_BYTES: usize = 16 << 20;
 const SAMPLE_BYTES: usize = 16 << 10;
 
-pub struct Writer<W: Write + Send>(ArrowWriter<W>);
+pub struct Writer<W: Write + Send> {
+    file: ArrowWriter<W>,
+    key_sums: KeySums,
+}
 
 impl<W: Write + Send> Writer<W> {
     /// Chooses each column's encoding from the file's first rows, and writes those rows.
@@ -46,21 +50,24 @@ impl<W: Write + Send> Writer<W> {
             }
         }
         let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-        let mut writer = Writer(ArrowWriter::try_new_with_options(out, first.schema(), options)?);
+        let file = ArrowWriter::try_new_with_options(out, first.schema(), options)?;
+        let mut writer = Writer { file, key_sums: KeySums::default() };
         writer.write(first)?;
         Ok(writer)
     }
 
     pub fn write(&mut self, rows: &RecordBatch) -> Result<()> {
-        self.0.write(rows)?;
-        if self.0.memory_size() >= ROW_GROUP_BYTES {
-            self.0.flush()?;
+        self.key_sums.add(rows);
+        self.file.write(rows)?;
+        if self.file.memory_size() >= ROW_GROUP_BYTES {
+            self.file.flush()?;
         }
         Ok(())
     }
 
-    pub fn finish(self) -> Result<W> {
-        Ok(self.0.into_inner()?)
+    pub fn finish(mut self) -> Result<W> {
+        self.key_sums.into_entries().for_each(|entry| self.file.append_key_value_metadata(entry));
+        Ok(self.file.into_inner()?)
     }
 }
 

@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::arrays::Arrays;
 use super::batch::{Bounds, DataFile, Format};
 use super::{FieldIds, lines, parquet};
 use crate::env::Env;
-use crate::env::disk::Disk;
 use crate::error::Result;
 use crate::log::frame::{Operation, Record};
 use crate::model::key::Hashed;
@@ -21,8 +20,6 @@ use crate::model::{Field, Role, json};
 
 /// A new file that knows its length and checksum.
 struct Output {
-    disk: Disk,
-    path: PathBuf,
     name: String,
     file: BufWriter<File>,
     bytes: u64,
@@ -46,11 +43,8 @@ impl Output {
     fn create(env: &Env, folder: &Path, start: &str, format: Format) -> Result<Output> {
         let extension = if format == Format::Parquet { "parquet" } else { "json" };
         let name = format!("{start}-{}.{extension}", env.random.name());
-        let path = folder.join(&name);
         Ok(Output {
-            disk: env.disk.clone(),
-            file: BufWriter::with_capacity(64 << 10, env.disk.create(&path)?),
-            path,
+            file: BufWriter::with_capacity(64 << 10, env.disk.create(&folder.join(&name))?),
             name,
             bytes: 0,
             checksum: Default::default(),
@@ -59,7 +53,6 @@ impl Output {
 
     fn finish(mut self, role: Role, format: Format, rows: u64, bounds: Bounds) -> Result<DataFile> {
         self.flush()?;
-        self.disk.sync(&self.path)?;
         Ok(DataFile {
             name: self.name,
             role,

@@ -113,7 +113,7 @@ impl Orders {
             document_url: &str::to_owned,
             field_ids: &|_, _| None,
         };
-        let files = builder.build(records.collect())?.files;
+        let files = builder.write(records.collect())?.sync()?.files;
         let plan = MergePlan {
             table: TABLE,
             in_files: &self.stored,

@@ -58,7 +58,6 @@ pub use self::target::Target;
 use crate::catalog::Route;
 use crate::destination::Destination;
 use crate::env::Instant;
-use crate::env::cpu::Pool;
 use crate::error::Result;
 use crate::log::Write;
 use crate::log::records::{self, Records};
@@ -68,8 +67,7 @@ use crate::state::State;
 struct Shared {
     targets: Vec<Arc<Target>>,
     /// Bounds the log bytes that all builds hold in memory.
-    build_memory: Semaphore,
-    build_pool: Pool,
+    build_memory: Arc<Semaphore>,
     naming: tokio::sync::Mutex<()>,
     /// Trimming writes. A lane reads while it goes back to frames that might be trimmed.
     rewinding: tokio::sync::RwLock<()>,
@@ -111,8 +109,7 @@ impl Loader {
         }
         let shared = Arc::new(Shared {
             targets,
-            build_memory: Semaphore::new(state.workers * build::SHARES as usize),
-            build_pool: state.env.cpu.pool(state.workers),
+            build_memory: Arc::new(Semaphore::new(state.workers * build::SHARES as usize)),
             naming: Default::default(),
             rewinding: Default::default(),
             hurries: AtomicUsize::new(0),

@@ -10,6 +10,7 @@ use super::Lane;
 use super::progress::Progress;
 use crate::build::batch::DataFile;
 use crate::env::disk::{Disk, unless_missing};
+use crate::error::Error;
 use crate::model::ids::TableId;
 use crate::state::State;
 
@@ -48,6 +49,10 @@ impl Spool {
             self.is_durable.store(true, Ordering::Relaxed);
         }
         Ok(())
+    }
+
+    pub fn unwritable(&self, error: impl Into<Error>) -> Error {
+        error.into().context(format!("cannot write to {}", self.folder.display()))
     }
 
     /// Removes the files that no batch names. Only the build stage may, since only it adds any.

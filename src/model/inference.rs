@@ -50,19 +50,23 @@ impl<'s> Inference<'s> {
     /// Takes in a document, or an array's element.
     #[inline]
     pub fn see(&mut self, value: Value<'_>) {
-        each_field(value, #[inline(always)] |Element { name, value, .. }| {
-            if value.is_null() || matches!(value, Value::Malformed(_)) {
-                return;
-            }
-            if let Some(column) = self.fields.find(name).or_else(|| self.add_field(name)) {
-                self.see_in(column, value);
-            }
-            if self.looks_inside
-                && let Value::Document(doc) = value
-            {
-                self.see_inside(name, doc);
-            }
-        });
+        each_field(
+            value,
+            #[inline(always)]
+            |Element { name, value, .. }| {
+                if value.is_null() || matches!(value, Value::Malformed(_)) {
+                    return;
+                }
+                if let Some(column) = self.fields.find(name).or_else(|| self.add_field(name)) {
+                    self.see_in(column, value);
+                }
+                if self.looks_inside
+                    && let Value::Document(doc) = value
+                {
+                    self.see_inside(name, doc);
+                }
+            },
+        );
     }
 
     #[inline(always)]

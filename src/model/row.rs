@@ -99,14 +99,16 @@ impl Row {
         self.bytes.clear();
         self.rescued.clear();
         self.rescued_names.clear();
-        each_field(value, #[inline(always)] |element| {
-            match self.index.find(element.name).filter(|&column| matches!(self.slots[column], Slot::Absent)) {
+        each_field(
+            value,
+            #[inline(always)]
+            |element| match self.index.find(element.name).filter(|&column| matches!(self.slots[column], Slot::Absent)) {
                 _ if element.value.is_null() => {}
                 Some(column) => self.place(column, &element),
                 None if self.whole.is_some() => {}
                 None => self.rescue(&element),
-            }
-        });
+            },
+        );
         if !self.paths.is_empty() {
             self.spread_nested(value);
         }

@@ -287,20 +287,43 @@ impl Schema {
 
     /// The schema after inspecting every field of every document.
     pub fn after<'a>(&self, documents: impl Iterator<Item = Doc<'a>>, columns_max: usize) -> Schema {
-        let arrays = Arrays::new(self);
-        let mut own = Inference::new(self, columns_max);
-        let mut of_children: Vec<_> = self.children().map(|child| Inference::new(&child.schema, columns_max)).collect();
-        for doc in documents {
-            own.see(Value::Document(doc));
-            let seen = arrays.each_element(doc, |place, value| {
-                of_children[place.child].see(value);
-                Ok(())
-            });
-            seen.expect("seeing cannot fail");
+        let mut evolution = Evolution::new(self, columns_max);
+        documents.for_each(|doc| evolution.see(doc));
+        evolution.finish()
+    }
+}
+
+/// What a schema and its children become, one document at a time.
+pub struct Evolution<'s> {
+    before: &'s Schema,
+    arrays: Arrays,
+    own: Inference<'s>,
+    of_children: Vec<Inference<'s>>,
+}
+
+impl<'s> Evolution<'s> {
+    pub fn new(before: &'s Schema, columns_max: usize) -> Self {
+        Evolution {
+            before,
+            arrays: Arrays::new(before),
+            own: Inference::new(before, columns_max),
+            of_children: before.children().map(|child| Inference::new(&child.schema, columns_max)).collect(),
         }
-        let mut schema = self.clone();
-        own.apply(&mut schema);
-        for (child, inference) in self.children().zip(of_children) {
+    }
+
+    pub fn see(&mut self, doc: Doc<'_>) {
+        self.own.see(Value::Document(doc));
+        let seen = self.arrays.each_element(doc, |place, value| {
+            self.of_children[place.child].see(value);
+            Ok(())
+        });
+        seen.expect("seeing cannot fail");
+    }
+
+    pub fn finish(self) -> Schema {
+        let mut schema = self.before.clone();
+        self.own.apply(&mut schema);
+        for (child, inference) in self.before.children().zip(self.of_children) {
             inference.apply(&mut schema.child_for(child.array.clone(), child.table).schema);
         }
         schema

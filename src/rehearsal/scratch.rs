@@ -180,7 +180,7 @@ impl<'a> Scratch<'a> {
             document_url: &|name| self.destination.document_url(name),
             field_ids: &|role, fields| self.destination.field_ids(&role.table_name(self.table), fields),
         };
-        let files = builder.build(changes.iter().map(Change::record).collect())?.files;
+        let files = builder.write(changes.iter().map(Change::record).collect())?.sync()?.files;
         for file in &files {
             self.destination.upload(self.table, file, &self.spool.path().join(&file.name)).await?;
         }

@@ -64,7 +64,7 @@ async fn merge(lake: &Lake, spool: &Path, records: &[Record<'_>], floor: Token) 
         document_url: &str::to_owned,
         field_ids: &|role, fields| lake.field_ids(&role.table_name(TABLE), fields),
     };
-    let files = builder.build(records.to_vec()).unwrap().files;
+    let files = builder.write(records.to_vec()).unwrap().sync().unwrap().files;
     for file in &files {
         lake.upload(TABLE, file, &spool.join(&file.name)).await.unwrap();
     }

@@ -8,15 +8,14 @@ use std::sync::Arc;
 use super::lane::Trust;
 use super::progress::Progress;
 use crate::build::batch::Batch;
-use crate::log::frame::Marker;
 use crate::log::{Entry, Span};
 use crate::model::Millis;
 use crate::model::ids::Sequence;
 
 /// Uncompressed log bytes in one batch.
-pub const BATCH_BYTES: u64 = 20 << 20;
+pub const BATCH_BYTES: u64 = 16 << 20;
 const BATCH_FRAMES: usize = 20_000;
-/// A lane builds no further ahead than this many batches for each worker.
+/// A lane starts no build while this many batches for each worker await their upload.
 const SPOOLED_BATCHES: usize = 2;
 const UNMERGED_BATCHES: usize = 256;
 /// Where nothing can be merged, full batches are uploaded beyond that, up to this many.
@@ -159,37 +158,30 @@ fn is_more_on_its_way(view: &View, oldest: &Entry) -> bool {
     is_backlog || awaits_first_rows
 }
 
-/// Divides a run of frames into the next batches. A floor ends one, so that no newer row loads before the sweep.
-pub struct Cutter {
-    batches_max: usize,
-    full: Vec<Vec<Entry>>,
-    open: Vec<Entry>,
-    open_bytes: u64,
+/// The frames of one batch.
+#[derive(Default)]
+pub struct Cut {
+    pub entries: Vec<Entry>,
+    /// Uncompressed.
+    pub bytes: u64,
 }
 
-impl Cutter {
-    /// A lane that is behind builds a batch on each worker.
-    pub fn new(workers: usize) -> Cutter {
-        Cutter { batches_max: workers, full: Vec::new(), open: Vec::new(), open_bytes: 0 }
-    }
-
+impl Cut {
     /// False once it takes no more.
     pub fn push(&mut self, entry: Entry) -> bool {
-        self.open_bytes += entry.raw_bytes;
-        self.open.push(entry);
-        let is_floor = entry.marker.and_then(Marker::floor).is_some();
-        if is_floor || self.open_bytes >= BATCH_BYTES || self.open.len() >= BATCH_FRAMES {
-            self.full.push(std::mem::take(&mut self.open));
-            self.open_bytes = 0;
-        }
-        !is_floor && self.full.len() < self.batches_max
+        self.bytes += entry.raw_bytes;
+        self.entries.push(entry);
+        !self.is_closed()
     }
 
-    /// None unless the frames begin at `first`, since the trimmer may just have left the lane behind.
-    pub fn finish(self, first: Sequence) -> Vec<Vec<Entry>> {
-        // What is left over after a full batch may yet fill up.
-        let cuts = if self.full.is_empty() { vec![self.open] } else { self.full };
-        if cuts[0].first().is_some_and(|entry| entry.sequence == first) { cuts } else { Vec::new() }
+    /// A floor ends a batch, so that no newer row loads before the sweep.
+    pub fn is_closed(&self) -> bool {
+        let has_floor = self.entries.last().and_then(|entry| entry.marker?.floor()).is_some();
+        has_floor || self.bytes >= BATCH_BYTES || self.entries.len() >= BATCH_FRAMES
+    }
+
+    pub fn begins_at(&self, first: Sequence) -> bool {
+        self.entries.first().is_some_and(|entry| entry.sequence == first)
     }
 }
 

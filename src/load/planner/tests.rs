@@ -2,6 +2,7 @@ use super::Plan::*;
 use super::*;
 use crate::build::batch::{Bounds, DataFile, Format};
 use crate::load::phase::Phase;
+use crate::log::frame::Marker;
 use crate::model::Role;
 use crate::model::ids::ColumnId;
 use crate::model::token::Token;
@@ -215,23 +216,21 @@ fn an_origin_is_requested_unless_the_log_holds_one_that_will_do() {
 #[test]
 fn frames_are_cut_at_a_floor_and_at_a_batchs_size() {
     let (half, floor) = (BATCH_BYTES / 2, Some(Marker::Emptied(Token::default())));
-    // The frames from 1 on, and how many of them each batch has.
+    // The frames from 1 on, how many of them the batch has, and whether it is closed.
     let cases = [
-        (vec![(1, None), (1, None)], vec![2]),
-        (vec![(1, None), (0, floor), (1, None)], vec![2]),
-        (vec![(half, None); 3], vec![2]),
-        (vec![(half, None); 7], vec![2, 2]),
-        (vec![(BATCH_BYTES, None), (0, floor)], vec![1, 1]),
-        (vec![], vec![]),
+        (vec![(1, None), (1, None)], 2, false),
+        (vec![(1, None), (0, floor), (1, None)], 2, true),
+        (vec![(half, None); 3], 2, true),
+        (vec![(BATCH_BYTES, None), (0, floor)], 1, true),
+        (vec![(1, None); BATCH_FRAMES + 1], BATCH_FRAMES, true),
+        (vec![], 0, false),
     ];
-    for (frames, expected) in cases {
-        let cut = |first| {
-            let mut cutter = Cutter::new(2);
-            (1..).zip(&frames).all(|(sequence, (bytes, marker))| cutter.push(entry(sequence, *bytes, *marker)));
-            cutter.finish(first).iter().map(Vec::len).collect::<Vec<_>>()
-        };
-        assert_eq!(cut(Sequence::FIRST), expected, "{frames:?}");
-        assert!(cut(Sequence::START).is_empty());
+    for (frames, count, is_closed) in cases {
+        let mut cut = Cut::default();
+        (1..).zip(&frames).all(|(sequence, (bytes, marker))| cut.push(entry(sequence, *bytes, *marker)));
+        assert_eq!((cut.entries.len(), cut.is_closed()), (count, is_closed));
+        assert_eq!(cut.begins_at(Sequence::FIRST), count > 0);
+        assert!(!cut.begins_at(Sequence::START));
     }
 }
 
