@@ -20,6 +20,7 @@ use super::field_ids::FieldIds;
 use super::format::File;
 use crate::build::batch::Bounds;
 use crate::build::id_of;
+use crate::build::key_sums::KeySums;
 use crate::build::parquet::Writer;
 use crate::destination::objects::Storage;
 use crate::error::{Error, Result};
@@ -100,6 +101,8 @@ fn parts(batch: &RecordBatch) -> Vec<RecordBatch> {
 
 /// Shows `visit` a file's rows in `schema`, with each batch's first row number, until it returns false.
 /// Columns that the file lacks are NULL. Returns the file's row count.
+///
+/// An altered key or token fails it only at the end, so `visit` must do nothing that lasts.
 pub fn read(
     table: &Storage,
     file: &File,
@@ -121,12 +124,12 @@ pub fn read(
     });
     let batch_rows = (BATCH_BYTES / row_bytes.max().unwrap_or(1).max(1)).clamp(1, 8192) as usize;
     let rows = metadata.file_metadata().num_rows() as u64;
-    let mut decoder = ParquetPushDecoderBuilder::new_with_metadata(with_views(metadata).map_err(unreadable)?)
+    let mut decoder = ParquetPushDecoderBuilder::new_with_metadata(with_views(metadata.clone()).map_err(unreadable)?)
         .with_projection(mask)
         .with_batch_size(batch_rows)
         .build()
         .map_err(unreadable)?;
-    let mut first_row = 0;
+    let (mut first_row, mut key_sums) = (0, KeySums::default());
     loop {
         match decoder.try_decode().map_err(unreadable)? {
             DecodeResult::NeedsData(ranges) => {
@@ -135,15 +138,23 @@ pub fn read(
             }
             DecodeResult::Data(batch) => {
                 for part in parts(&batch) {
-                    if !visit(first_row, conform_as(&part, &names, schema)?)? {
+                    let conformed = conform_as(&part, &names, schema)?;
+                    key_sums.add(&conformed);
+                    if !visit(first_row, conformed)? {
                         return Ok(rows);
                     }
                     first_row += part.num_rows() as u64;
                 }
             }
-            DecodeResult::Finished => return Ok(rows),
+            DecodeResult::Finished => break,
         }
     }
+    // Another writer may copy our footer's entries to a file of other rows.
+    let footer = metadata.file_metadata().key_value_metadata().filter(|_| File::is_ours(&file.path));
+    if footer.is_some_and(|footer| key_sums.contradict(footer)) {
+        return Err(table.damage(&name, "has keys or order tokens that fail their checksum"));
+    }
+    Ok(rows)
 }
 
 /// The file's columns that `schema` has, each with its name there. Where both have ids, those decide.
