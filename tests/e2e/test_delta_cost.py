@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 
+import pyarrow.parquet as pq
 import pytest
 
 from harness.crash import crash
@@ -16,8 +17,10 @@ from harness.process import wait_until
 
 
 def update_some(collection, rng, documents, count=100):
+    """In one transaction, so that they reach Tailwater together however busy the machine is."""
     keys = rng.sample(range(documents), count)
-    collection.update_many({"_id": {"$in": keys}}, {"$inc": {"revision": 1}})
+    with collection.database.client.start_session() as session, session.start_transaction():
+        collection.update_many({"_id": {"$in": keys}}, {"$inc": {"revision": 1}}, session=session)
 
 
 def test_a_steady_commit_on_s3_takes_at_most_ten_requests_and_reads_no_data_file(db, delta_s3, tailwater):
@@ -48,7 +51,7 @@ def test_a_steady_commit_on_s3_takes_at_most_ten_requests_and_reads_no_data_file
 
     of_registry = [line for line in lines if "/_skippr_tables/" in line]
     writes = sum(line.startswith("PUT") and line.endswith(".json") for line in of_registry)
-    # On a busy machine, one round's updates may take two commits.
+    assert merges(lines) <= rounds * 1.25, "only compactions may add to the rounds' commits"
     assert len(lines) - len(of_registry) <= 8 * merges(lines)
     assert len(of_registry) <= 5 * (writes + 1)
     assert writes <= intervals / 5 + 2
@@ -76,6 +79,37 @@ def test_one_busy_table_rewrites_only_its_own_file_of_the_registry(db, delta, ta
     added = actions(delta, "_skippr_tables", "add", since)
     assert max(json.loads(add["stats"])["numRecords"] for add in added) <= 5
     assert len(delta.rows("_skippr_tables")) == 31
+
+
+def files_named(file_actions):
+    vectors = (action.get("deletionVector") for action in file_actions)
+    return {action["path"] for action in file_actions} | {
+        vector["pathOrInlineDv"] for vector in vectors if vector
+    }
+
+
+def test_a_checkpoint_names_every_removed_file_with_one_action_for_each(db, delta, tailwater):
+    tailwater.configure(delta)
+    for first in (0, 100, 200):
+        db.orders.insert_many({"_id": n, "revision": 0} for n in range(first, first + 100))
+        tailwater.once()
+    # The last round replaces all rows of an earlier round's file.
+    for offset in (1, 2, 3, 3):
+        db.orders.update_many({"_id": {"$mod": [100, offset]}}, {"$inc": {"revision": 1}})
+        tailwater.once()
+    removed = actions(delta, "orders", "remove")
+
+    # A column is widened after a checkpoint.
+    db.orders.insert_one({"_id": 300, "revision": 0.5})
+    tailwater.once()
+
+    (checkpoint,) = (delta.path / "orders" / "_delta_log").glob("*.checkpoint.parquet")
+    rows = pq.read_table(checkpoint).to_pylist()
+    adds, removes = ([row[kind] for row in rows if row[kind]] for kind in ("add", "remove"))
+    assert files_named(removed) <= files_named(adds + removes)
+    assert len(removes) == len(files_named(removed) - files_named(adds)) == 3
+    assert len(removed) == 10
+    assert_equal(db.orders, delta)
 
 
 def remove(index, _):

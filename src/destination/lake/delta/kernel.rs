@@ -14,6 +14,7 @@ use parquet::arrow::ArrowWriter;
 
 use super::actions::{Add, Metadata};
 use super::protocol::UNDO_HINT;
+use super::removals::NamedFiles;
 use crate::destination::objects::{Storage, without_signatures};
 use crate::error::{Error, Result, chain};
 
@@ -81,8 +82,9 @@ impl Kernel {
     pub fn checkpoint(&self, snapshot: SnapshotRef) -> Result<(Vec<u8>, usize)> {
         let mut writer = None;
         let mut actions = 0;
+        let mut named = NamedFiles::default();
         for data in snapshot.create_checkpoint_writer(self.engine())?.checkpoint_data(self.engine())? {
-            let batch = record_batch(data?)?;
+            let batch = named.thin_out(&record_batch(data?)?)?;
             let writer = match &mut writer {
                 Some(writer) => writer,
                 None => writer.insert(ArrowWriter::try_new(Vec::new(), batch.schema(), None)?),

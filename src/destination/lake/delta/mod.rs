@@ -9,6 +9,7 @@ mod commits;
 mod kernel;
 mod metadata;
 mod protocol;
+mod removals;
 mod statistics;
 mod table;
 mod upkeep;

@@ -47,6 +47,8 @@ pub struct DeltaTable {
     /// Once it has been read or written.
     high_water_mark: Option<i64>,
     pub checkpointed: Option<u64>,
+    /// Those that this process has committed since then.
+    pub later_actions: usize,
     pub vacuumed_at: Option<Instant>,
     /// When each data or vector file was last removed, for those that this process removed.
     pub removed_at: HashMap<String, Millis>,
@@ -68,6 +70,7 @@ impl DeltaTable {
             stamps: HashMap::new(),
             high_water_mark: None,
             checkpointed: None,
+            later_actions: 0,
             vacuumed_at: None,
             removed_at: HashMap::new(),
         }
@@ -124,6 +127,7 @@ impl DeltaTable {
     fn write(&mut self, operation: &'static str, actions: Vec<Action>) -> Result<()> {
         self.version = commits::write(&self.shared, &self.folder, self.version.number + 1, operation, &actions)?;
         self.loaded = None;
+        self.later_actions += actions.len();
         for action in actions {
             match action {
                 Action::Protocol(protocol) => self.protocol = protocol,

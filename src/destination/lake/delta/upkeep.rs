@@ -18,6 +18,11 @@ use crate::error::Result;
 use crate::model::Millis;
 
 const CHECKPOINT_COMMITS: u64 = 50;
+/// Scattered updates put two actions for each data file into every commit. Readers replay them all, and so does
+/// the next checkpoint, while merges wait.
+const CHECKPOINT_ACTIONS: usize = 4000;
+/// A checkpoint lists every file, so a large table waits for more actions than that.
+const CHECKPOINT_ACTIONS_PER_FILE: usize = 8;
 /// A temporary file of this age is no longer being written.
 const LEFTOVER_AGE: Duration = Duration::from_mins(10);
 
@@ -26,10 +31,15 @@ pub fn checkpoint_if_due(table: &mut DeltaTable) -> Result<()> {
     let commits = table.version.number - table.checkpointed.unwrap_or(0);
     // Vacuum goes by checkpoints, so a table that has gone quiet needs one too.
     let is_quiet = table.version.committed_at < shared.clock.expiry(shared.settings.retention / 4);
-    if commits >= CHECKPOINT_COMMITS || (commits > 0 && is_quiet) {
+    if is_log_long(commits, table.later_actions, table.files.len()) || (commits > 0 && is_quiet) {
         shared.env.fail_points.around("checkpoint", || checkpoint(table))?;
     }
     Ok(())
+}
+
+/// By what has been committed since the last checkpoint.
+fn is_log_long(commits: u64, actions: usize, files: usize) -> bool {
+    commits >= CHECKPOINT_COMMITS || actions >= CHECKPOINT_ACTIONS.max(CHECKPOINT_ACTIONS_PER_FILE * files)
 }
 
 /// The file appears whole or not at all, and only then does `_last_checkpoint` point to it.
@@ -40,6 +50,7 @@ pub fn checkpoint(table: &mut DeltaTable) -> Result<()> {
     table.folder.at(&checkpoint_name(version)).write(contents, IfExists::Replace)?;
     table.folder.at(&last_checkpoint_name()).write(hint.to_string().into_bytes(), IfExists::Replace)?;
     table.checkpointed = Some(version);
+    table.later_actions = 0;
     Ok(())
 }
 
@@ -146,4 +157,23 @@ fn files_in_use(table: &DeltaTable, oldest: u64) -> Result<HashSet<String>> {
         names.extend(table.marks_of(file).map(|(name, _)| name));
     }
     Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_is_long_after_many_commits_or_after_a_few_that_touch_many_files() {
+        for case @ (commits, actions, files, expected) in [
+            (49, 300, 10, false),
+            (50, 300, 10, true),
+            (7, 3900, 280, false),
+            (8, 4400, 280, true),
+            (1, 10_000, 5000, false),
+            (4, 40_000, 5000, true),
+        ] {
+            assert_eq!(is_log_long(commits, actions, files), expected, "{case:?}");
+        }
+    }
 }

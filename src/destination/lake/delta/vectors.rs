@@ -3,7 +3,9 @@
 //! One commit's vectors share a file. The kernel encodes them. They are decoded here,
 //! since it would fetch that whole file for each, and its errors would not tell damage from an outage.
 
-use delta_kernel::actions::deletion_vector_writer::{KernelDeletionVector, StreamingDeletionVectorWriter};
+use bytes::Bytes;
+use delta_kernel::KernelResult;
+use delta_kernel::actions::deletion_vector_writer::{DeletionVector, StreamingDeletionVectorWriter};
 use roaring::RoaringTreemap;
 use uuid::Uuid;
 
@@ -53,15 +55,34 @@ pub fn read(table: &Storage, file: &File, vector: &Vector) -> Result<RoaringTree
         .ok_or_else(unreadable)
 }
 
+struct Rows<'a>(&'a RoaringTreemap);
+
+impl<'a> DeletionVector for Rows<'a> {
+    type IndexIterator = roaring::treemap::Iter<'a>;
+
+    fn into_iter(self) -> Self::IndexIterator {
+        self.0.iter()
+    }
+
+    fn cardinality(&self) -> u64 {
+        self.0.len()
+    }
+
+    /// The kernel would build the set again, row by row, for each commit that adds one row to it.
+    fn serialize(self) -> KernelResult<Bytes> {
+        let mut bytes = Vec::with_capacity(self.0.serialized_size());
+        self.0.serialize_into(&mut bytes).expect("a Vec takes any write");
+        Ok(bytes.into())
+    }
+}
+
 /// Durably writes a vector for each set of rows, into the file with this id.
 pub fn write(table: &Storage, id: Uuid, row_sets: &[&RoaringTreemap]) -> Result<Vec<Vector>> {
     let mut contents = Vec::new();
     let mut writer = StreamingDeletionVectorWriter::new(&mut contents);
     let mut vectors = Vec::new();
     for rows in row_sets {
-        let mut vector = KernelDeletionVector::new();
-        vector.add_deleted_row_indexes(rows.iter());
-        let written = writer.write_deletion_vector(vector)?;
+        let written = writer.write_deletion_vector(Rows(rows))?;
         vectors.push(Vector {
             storage_type: VectorStorage::ByUuid,
             path_or_inline_dv: z85::encode(id.as_bytes()),
