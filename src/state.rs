@@ -14,7 +14,7 @@ use crate::model::Millis;
 use crate::model::deployment::{Deployment, Owner};
 use crate::telemetry::health::Health;
 
-/// How long the stream counts as busy after a large page.
+/// How long the stream counts as busy after a large page has been stored.
 const BUSY_FOR: Millis = 1000;
 
 pub struct State {
@@ -43,12 +43,26 @@ pub struct CaptureStatus {
 }
 
 impl CaptureStatus {
+    fn new() -> CaptureStatus {
+        CaptureStatus {
+            health: Health::new("", ""),
+            connected: false.into(),
+            paused: false.into(),
+            busy_until: Millis::MIN.into(),
+            advanced_at: Mutex::new(Instant::now()),
+        }
+    }
+
     pub fn note_progress(&self) {
         *self.advanced_at.lock() = Instant::now();
     }
 
-    pub fn note_large_page(&self, now: Millis) {
-        self.busy_until.store(now + BUSY_FOR, Ordering::Relaxed);
+    /// The stream is busy however long that takes, as it may with lookups in hundreds of collections.
+    pub async fn storing_large_page<T>(&self, now: impl Fn() -> Millis, store: impl Future<Output = T>) -> T {
+        self.busy_until.store(Millis::MAX, Ordering::Relaxed);
+        let outcome = store.await;
+        self.busy_until.store(now() + BUSY_FOR, Ordering::Relaxed);
+        outcome
     }
 
     pub fn is_busy(&self, now: Millis) -> bool {
@@ -64,13 +78,7 @@ impl State {
             workers: env.cpu.workers(config.memory),
             catalog: Catalog::new(config.routes(), stored)?,
             deployment: Mutex::default(),
-            capture: CaptureStatus {
-                health: Health::new("", ""),
-                connected: false.into(),
-                paused: false.into(),
-                busy_until: Millis::MIN.into(),
-                advanced_at: Mutex::new(Instant::now()),
-            },
+            capture: CaptureStatus::new(),
             log_limit: config.log.max_size.into(),
             env,
             config,
@@ -99,5 +107,21 @@ impl State {
 
     pub fn log_is_full(&self) -> bool {
         self.log.stored_bytes() >= self.log_limit.load(Ordering::Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_stream_is_busy_while_a_large_page_is_stored_and_for_a_moment_after() {
+        let (capture, ended_at) = (CaptureStatus::new(), 5 * BUSY_FOR);
+        assert!(!capture.is_busy(0));
+
+        assert!(capture.storing_large_page(|| ended_at, async { capture.is_busy(ended_at - 1) }).await);
+
+        assert!(capture.is_busy(ended_at + BUSY_FOR - 1));
+        assert!(!capture.is_busy(ended_at + BUSY_FOR));
     }
 }

@@ -54,7 +54,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    const BYTES: usize = 24 << 20;
+    const BYTES: usize = 12 << 20;
 
     fn spend(&self, bytes: usize) -> bool {
         self.spent.fetch_add(bytes, Ordering::Relaxed) + bytes <= Self::BYTES || self.unlimited

@@ -26,6 +26,8 @@ use crate::source::{Blob, Connection, Resume};
 
 /// Collections whose lookups run at once.
 const LOOKUPS: usize = 4;
+/// Until the size of the documents is known. A lookup that exceeds its budget is wasted.
+const FIRST_EVENTS_MAX: usize = 256;
 
 pub struct Ingest {
     /// The digest of the open stream.
@@ -39,7 +41,7 @@ type Grouped<'a> = BTreeMap<(SourceId, Option<&'a [u8]>), Vec<ChangeEvent<'a>>>;
 
 impl Ingest {
     pub fn new() -> Ingest {
-        Ingest { stream: String::new(), events_max: usize::MAX }
+        Ingest { stream: String::new(), events_max: FIRST_EVENTS_MAX }
     }
 
     pub async fn store(

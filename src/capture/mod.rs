@@ -52,7 +52,7 @@ use crate::source::request::{Paging, Start, Watch};
 use crate::state::State;
 use crate::telemetry::health::Stage;
 
-const BATCH_EVENTS: u32 = 8192;
+const BATCH_EVENTS: u32 = 16_384;
 /// This many batches in a row must arrive in time before larger ones are tried again.
 const BATCHES_BEFORE_GROWING: u32 = 200;
 
@@ -239,10 +239,11 @@ impl Capture {
             match input {
                 Some(Input::Page(page)) => {
                     let Some(page) = page? else { return Ok(()) };
-                    if !page.is_small() {
-                        state.capture.note_large_page(state.env.clock.steady());
+                    let store = self.ingest.store(&mut self.checkpointer, &mut self.census, server, &page);
+                    match page.is_small() {
+                        true => store.await?,
+                        false => state.capture.storing_large_page(|| state.env.clock.steady(), store).await?,
                     }
-                    self.ingest.store(&mut self.checkpointer, &mut self.census, server, &page).await?;
                     state.capture.connected.store(true, Ordering::Relaxed);
                     state.capture.health.succeeded(Stage::Capture);
                     self.backoff.reset();

@@ -6,7 +6,7 @@ use super::client::{Client, CursorOptions, raw, raw_with};
 use crate::error::Result;
 use crate::model::namespace::Namespace;
 use crate::model::number::Number;
-use crate::model::raw::{ARRAY_TAG, DOCUMENT_TAG, Element, write_document, write_header};
+use crate::model::raw::{ARRAY_TAG, DOCUMENT_TAG, Element, Value, write_document, write_header};
 use crate::model::token::timestamp;
 use crate::source::request::{Query, Reading};
 use crate::source::{Blob, Cursor};
@@ -65,8 +65,21 @@ async fn aggregate(client: &Client, namespace: &Namespace, pipeline: Vec<Documen
     client.cursor(namespace.database(), raw(&command)?, CursorOptions::default()).await
 }
 
+/// The server sorts a lookup's ids, which is a seventh of its work unless they are in order already.
+/// This is its order for ids that are all integers, all text, all ObjectIds or all UUIDs.
+fn index_order<'a>(id: &Element<'a>) -> (i64, &'a [u8]) {
+    match id.value {
+        Value::Int32(integer) => (integer.into(), &[]),
+        Value::Int64(integer) => (integer, &[]),
+        Value::String(text) => (0, text),
+        _ => (0, id.bytes),
+    }
+}
+
 /// `filter: {_id: {$in: […]}}`
 fn write_id_filter(out: &mut Vec<u8>, ids: &[Element<'_>]) {
+    let mut ids: Vec<_> = ids.iter().collect();
+    ids.sort_by_cached_key(|id| index_order(id));
     write_header(out, DOCUMENT_TAG, b"filter");
     write_document(out, |out| {
         write_header(out, DOCUMENT_TAG, b"_id");
@@ -104,4 +117,29 @@ pub async fn sample_ids(client: &Client, namespace: &Namespace, count: usize) ->
         }));
     }
     Ok(samples)
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::oid::ObjectId;
+
+    use super::*;
+    use crate::model::raw::Doc;
+
+    #[test]
+    fn a_lookup_lists_its_ids_in_the_order_of_the_index() {
+        let object_id = |first, last| ObjectId::from_bytes([first, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, last]).into();
+        let cases: [[Bson; 3]; 3] = [
+            [(-1).into(), 2i64.into(), 256.into()],
+            ["ab".into(), "abc".into(), "b".into()],
+            [object_id(0, 1), object_id(0, 2), object_id(200, 0)],
+        ];
+        for in_order in cases {
+            let keys = [2, 0, 1].map(|place| doc! { "_id": &in_order[place] }.to_vec().unwrap());
+            let ids = keys.each_ref().map(|key| Doc(key).element("_id").unwrap());
+            let mut command = Vec::new();
+            write_document(&mut command, |out| write_id_filter(out, &ids));
+            assert_eq!(command, doc! { "filter": { "_id": { "$in": in_order.to_vec() } } }.to_vec().unwrap());
+        }
+    }
 }
