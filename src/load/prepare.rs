@@ -93,8 +93,9 @@ async fn record_columns(lane: &Lane, shape: &Shape) -> Result<()> {
     if is_on_record {
         return Ok(());
     }
-    // Other tables' new columns go along, which spares each of them a write.
-    let (mut rows, _) = publisher::publishable_rows(&lane.target)?;
+    // The new columns of other tables that await a merge go along, which spares each of them a write.
+    let awaits_merge = |lane: &Lane| lane.tenancy.is_some() || !lane.progress().batches.is_empty();
+    let (mut rows, _) = publisher::publishable_rows(&lane.target, awaits_merge)?;
     rows.push(row);
     registry.publish(rows).await
 }

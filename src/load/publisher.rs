@@ -82,7 +82,7 @@ async fn publish_all(state: &State, target: &Target, spares_idle: bool) -> Resul
     let mut is_all = false;
     let gather = || {
         let rows;
-        (rows, is_all) = publishable_rows(target)?;
+        (rows, is_all) = publishable_rows(target, |_| true)?;
         Ok(rows)
     };
     has_spared |= registry.publish_gathered(spares_idle, gather).await?;
@@ -94,7 +94,10 @@ async fn publish_all(state: &State, target: &Target, spares_idle: bool) -> Resul
 }
 
 /// The rows of the tables that are known to be ours, and whether that is all that are claimed.
-pub(super) fn publishable_rows(target: &Target) -> Result<(Vec<Registration>, bool)> {
+pub(super) fn publishable_rows(
+    target: &Target,
+    is_wanted: impl Fn(&Lane) -> bool,
+) -> Result<(Vec<Registration>, bool)> {
     let mut rows = Vec::new();
     let mut is_all = true;
     let is_inspected = |lane: &Arc<Lane>| lane.trust() != Trust::Unknown;
@@ -102,7 +105,7 @@ pub(super) fn publishable_rows(target: &Target) -> Result<(Vec<Registration>, bo
     // Tenants are inspected together, so any one speaks for its table.
     let speakers =
         target.tenancies().into_iter().filter_map(|tenancy| tenancy.lanes().into_iter().rev().max_by_key(is_inspected));
-    for lane in plain.chain(speakers) {
+    for lane in plain.chain(speakers).filter(|lane| is_wanted(lane)) {
         match lane.claimed() {
             Some(shape) if lane.may_publish() => rows.push(registration(&lane, &shape)?),
             Some(_) => is_all = false,
