@@ -15,6 +15,7 @@ from threading import Event
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from deltalake import DeltaTable
+from pymongo import MongoClient
 
 from harness.modes import bring_up
 from harness.process import Process
@@ -38,6 +39,7 @@ def latency(workload: Workload, root: Path, seconds: float) -> dict[str, float]:
     inserted. That overstates each latency by about one bulk, 50 ms.
     """
     with _running(workload, root, _INTERVAL) as (writer, runner, process), ThreadPoolExecutor(1) as watcher:
+        _put_off_page_writes(writer.database.client)
         say(f"latency: writing for {seconds:g} s")
         table = runner.folder / "lake" / "orders"
         done = Event()
@@ -106,6 +108,19 @@ def _running(
         runner.once()
         expected = {name: totals.of_collection(database[name]) for name in workload.tables}
         totals.check_lake(runner.folder / "lake", expected)
+
+
+def _put_off_page_writes(client: MongoClient) -> None:
+    """Keeps changed pages in MongoDB's cache for the run. Its journal is still synced for every write.
+
+    Each random update changes another page. Writing those out takes both cores of a small host,
+    and MongoDB then cannot take the changes at their rate, with or without Tailwater.
+    """
+    eviction = "eviction_target=90,eviction_dirty_target=70,eviction_dirty_trigger=80"
+    client.admin.command("setParameter", 1, wiredTigerEngineRuntimeConfig=eviction)
+    client.admin.command("setParameter", 1, syncdelay=3600.0)
+    # The checkpoint that was already scheduled would fall into the run.
+    client.admin.command("fsync")
 
 
 def _watch_commits(table: Path, version: int, done: Event) -> dict[int, float]:

@@ -125,6 +125,7 @@ class Writer:
 
     def __init__(self, workload: Workload, database: Database) -> None:
         self.workload = workload
+        self.database = database
         self.next_number = 0
         self.operations: Counter[str] = Counter()
         self._collections = [database[table] for table in workload.tables]
