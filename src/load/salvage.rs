@@ -51,9 +51,16 @@ fn salvageable<'e>(lane: &Lane, error: &'e Error) -> Option<(&'e Damage, Role)> 
     (role != Role::History || !damage.in_metadata).then_some((damage, role))
 }
 
-pub(super) fn explain_damage(lane: &Lane, error: Error) -> Error {
+/// Gives damage the hint that suits its table. Any other error passes as it is.
+pub fn explain_damage(lane: &Lane, error: Error) -> Error {
     let Some((_, role)) = salvageable(lane, &error) else { return error };
-    let loss = if role == Role::History { ", which gives up the history in it" } else { "" };
+    let loss = match role {
+        Role::History => ", which gives up the history in it",
+        Role::Current if lane.table.options.soft_deletes => {
+            ", which may lose the rows in it that are marked as deleted"
+        }
+        _ => "",
+    };
     error.hint(format!("restore the file from a backup, or run `tailwater resync {}`{loss}", lane.source.namespace))
 }
 

@@ -6,7 +6,7 @@ use super::digest::{self, Digest};
 use crate::catalog::Shape;
 use crate::destination::Among;
 use crate::error::{Error, Result};
-use crate::load::{Lane, inspect};
+use crate::load::{Lane, inspect, salvage};
 use crate::model::row::Cell;
 use crate::model::token::{ClusterTime, Token};
 use crate::model::{Field, KEY, Kept, ORDER_TOKEN, RESCUED, Role, SOURCE};
@@ -85,6 +85,8 @@ impl Rows {
             Some(values) => Some(Among { column: role.document_key(), values }),
             None => is_shared.then_some(Among { column: SOURCE, values: &source }),
         };
-        self.lane.target.destination.scan(&role.table_name(&self.shape.name), &fields, among, &mut each).await
+        let table = role.table_name(&self.shape.name);
+        let scanned = self.lane.target.destination.scan(&table, &fields, among, &mut each).await;
+        scanned.map_err(|error| salvage::explain_damage(&self.lane, error))
     }
 }

@@ -62,3 +62,19 @@ def test_resync_gives_up_a_file_with_an_altered_key(db, lake, tailwater, data_fi
 
     assert_equal(db.orders, lake)
     tailwater.command("verify")
+
+
+@pytest.mark.parametrize("deletes", ["hard", "soft"])
+def test_verify_names_an_altered_key_with_what_a_resync_would_lose(db, delta, tailwater, deletes):
+    rng = random.Random(1)
+    db.orders.insert_many({"_id": rng.randbytes(12).hex()} for _ in range(200))
+    tailwater.configure(delta, tables={db.orders.full_name: {"deletes": deletes}}).once()
+    (file,) = (delta.path / "orders").glob("part-*.parquet")
+    alter_one_value(file, "_skippr_key")
+
+    result = tailwater.command("verify", expect=1)
+
+    said = result.stdout + result.stderr
+    assert file.name in said
+    assert f"tailwater resync {db.orders.full_name}" in said
+    assert ("marked as deleted" in said) == (deletes == "soft")

@@ -1,6 +1,6 @@
 //! Deletion vectors: which rows of a data file no longer count.
 //!
-//! One commit's vectors share a file. The kernel encodes them. They are decoded here,
+//! One commit's vectors share a file. The kernel frames them. They are decoded here,
 //! since it would fetch that whole file for each, and its errors would not tell damage from an outage.
 
 use bytes::Bytes;
