@@ -111,7 +111,7 @@ def _running(
 
 
 def _put_off_page_writes(client: MongoClient) -> None:
-    """Keeps changed pages in MongoDB's cache for the run. Its journal is still synced for every write.
+    """Keeps changed pages in MongoDB's cache while they fit. Its journal is still synced for every write.
 
     Each random update changes another page. Writing those out takes both cores of a small host,
     and MongoDB then cannot take the changes at their rate, with or without Tailwater.
